@@ -15,15 +15,19 @@ const SHORT_MESSAGE: usize = 192;
 
 /// Appends a frame to `out`. On an error, `out` is unchanged.
 pub fn encode(message: &impl Serialize, payload: &[u8], out: &mut Vec<u8>) -> io::Result<()> {
+    encode_head(message, payload.len(), out).map(|()| out.extend(payload))
+}
+
+/// The same without the payload, for a caller that sends it from where it lies.
+pub fn encode_head(message: &impl Serialize, payload: usize, out: &mut Vec<u8>) -> io::Result<()> {
     let start = out.len();
     out.reserve(HEADER_BYTES + SHORT_MESSAGE);
     out.extend([0; HEADER_BYTES]);
     let encoded = postcard::to_io(message, &mut *out).map(drop).map_err(invalid);
     let len = out.len() - start - HEADER_BYTES;
-    encoded.and(check_lengths(len, payload.len())).inspect_err(|_| out.truncate(start))?;
-    let lengths = [len, payload.len()].map(|len| (len as u32).to_le_bytes());
+    encoded.and(check_lengths(len, payload)).inspect_err(|_| out.truncate(start))?;
+    let lengths = [len, payload].map(|len| (len as u32).to_le_bytes());
     out[start..][..HEADER_BYTES].copy_from_slice(lengths.as_flattened());
-    out.extend(payload);
     Ok(())
 }
 

@@ -8,6 +8,7 @@
 //! One thread encrypts and one decrypts. They do nothing else, as they set the rate of a copy.
 
 use std::io::{self, BufRead, Cursor, ErrorKind, Read, Write};
+use std::mem;
 use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -76,6 +77,7 @@ impl Line {
         let (parcels, to_send) = bounded(2 * WINDOW);
         let (arrivals, segments) = bounded(WINDOW);
         let (grants, room) = bounded(WINDOW);
+        let (emptied, spares) = bounded(WINDOW);
         (0..WINDOW).for_each(|_| _ = grants.try_send(()));
 
         // A half that fails wakes the other.
@@ -85,10 +87,12 @@ impl Line {
             }
         })?;
         let hearing = thread::Builder::new().name("line-hear".into()).spawn(move || {
-            hear(&mut reader, &arrivals, &grants).inspect_err(|_| _ = tcp.shutdown(Shutdown::Both))
+            hear(&mut reader, &arrivals, &grants, &spares)
+                .inspect_err(|_| _ = tcp.shutdown(Shutdown::Both))
         })?;
         let outgoing = Outgoing { parcels: parcels.clone(), room };
-        let incoming = Incoming { segments, parcels, segment: Cursor::default(), taken: 0 };
+        let incoming =
+            Incoming { segments, emptied, parcels, segment: Cursor::default(), taken: 0 };
         Ok(Self { outgoing, incoming, sending, hearing })
     }
 
@@ -132,17 +136,23 @@ fn send(writer: &mut Writer, parcels: &Receiver<Parcel>) -> io::Result<()> {
 }
 
 /// It never waits for anything but the connection.
-fn hear(reader: &mut Reader, arrivals: &Sender<Vec<u8>>, grants: &Sender<()>) -> io::Result<()> {
+fn hear(
+    reader: &mut Reader,
+    arrivals: &Sender<Vec<u8>>,
+    grants: &Sender<()>,
+    spares: &Receiver<Vec<u8>>,
+) -> io::Result<()> {
     let name_silence = |error: io::Error| match error.kind() {
         ErrorKind::WouldBlock => io::Error::other(format!("nothing came for {SILENCE:?}")),
         _ => error,
     };
+    let mut payload = Vec::new();
     loop {
         let mut bounded = reader.take((HEADER_BYTES + SEGMENT_BYTES) as u64);
-        let mut payload = Vec::with_capacity(SEGMENT_BYTES);
         match frame::decode(&mut bounded, &mut payload).map_err(name_silence)? {
             Signal::Bytes => {
-                if let Err(TrySendError::Full(_)) = arrivals.try_send(payload) {
+                let segment = mem::replace(&mut payload, spares.try_recv().unwrap_or_default());
+                if let Err(TrySendError::Full(_)) = arrivals.try_send(segment) {
                     return Err(io::Error::other("it sent more than there was room for"));
                 }
             }
@@ -194,6 +204,8 @@ impl Outgoing {
 
 pub(super) struct Incoming {
     segments: Receiver<Vec<u8>>,
+    /// Their memory is used again, as the faults of fresh memory would slow the decrypting thread.
+    emptied: Sender<Vec<u8>>,
     parcels: Sender<Parcel>,
     segment: Cursor<Vec<u8>>,
     taken: usize,
@@ -217,7 +229,8 @@ impl Incoming {
         while self.segment.fill_buf()?.is_empty()
             && let Ok(next) = self.segments.recv()
         {
-            self.segment = Cursor::new(next);
+            let read = mem::replace(&mut self.segment, Cursor::new(next));
+            let _ = self.emptied.try_send(read.into_inner());
             self.taken += 1;
             if self.taken.is_multiple_of(ROOM) {
                 let _ = self.parcels.send(Parcel::new(Signal::Room, &[])?);

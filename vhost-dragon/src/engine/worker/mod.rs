@@ -7,7 +7,7 @@ mod wire;
 
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::thread;
+use std::{mem, thread};
 
 use anyhow::anyhow;
 use dragon_context::{Context, requests};
@@ -115,11 +115,14 @@ struct Worker {
     printed: Printed,
     /// The first command that failed since the program last waited.
     deferred: Option<Error>,
+    /// For replies' payloads. Fresh memory for each would take longer than the copy does.
+    outgoing: Vec<u8>,
 }
 
 impl Worker {
     fn new(context: Context, wire: Wire) -> Result<Self> {
-        Ok(Self { context, wire, printed: Printed::capture()?, deferred: None })
+        let printed = Printed::capture()?;
+        Ok(Self { context, wire, printed, deferred: None, outgoing: Vec::new() })
     }
 
     fn welcome(mut self, version: u32) -> Self {
@@ -188,7 +191,7 @@ impl Worker {
     }
 
     fn reply_to(&mut self, query: Query) {
-        let mut payload = Vec::new();
+        let mut payload = mem::take(&mut self.outgoing);
         let waits = query.waits();
         let mut reply =
             requests::answer(&mut self.context, query, &self.wire.payload, &mut payload);
@@ -203,6 +206,8 @@ impl Worker {
             reply = Err(error);
         }
         self.reply(reply, &payload, waits);
+        payload.clear();
+        self.outgoing = payload;
     }
 
     fn reply(&mut self, reply: Reply, payload: &[u8], waits: bool) {

@@ -9,6 +9,9 @@ use std::time::Duration;
 use dragon_protocol::{Answer, Code, Reply, Request, Result, frame, limits};
 use dragon_shared::{Pipe, Rings};
 
+/// A payload of up to this size is copied, so that its frame takes one write and a guest one read.
+const SHORT_PAYLOAD: usize = 64 << 10;
+
 pub(super) struct Wire {
     reader: BufReader<Inlet>,
     /// For the next worker, if the program is suspended.
@@ -114,7 +117,7 @@ impl Wire {
     /// If the program is gone, the next `receive` says so.
     pub(super) fn send(&mut self, reply: &Reply, payload: &[u8]) {
         let mut bytes = Vec::new();
-        if let Err(too_long) = frame::encode(reply, payload, &mut bytes) {
+        if let Err(too_long) = frame::encode_head(reply, payload.len(), &mut bytes) {
             // The program waits for a reply, and may have supplied the name that made it too long.
             let shorter = match reply {
                 Ok(_) => Code::InvalidValue.because(too_long.to_string()),
@@ -124,6 +127,8 @@ impl Wire {
             };
             return self.send(&Err(shorter), &[]);
         }
-        let _ = self.pipe().write_all(&bytes);
+        let (first, rest) = payload.split_at(payload.len().min(SHORT_PAYLOAD));
+        bytes.extend(first);
+        let _ = self.pipe().write_all(&bytes).and_then(|()| self.pipe().write_all(rest));
     }
 }
