@@ -101,7 +101,7 @@ impl Line {
     ///
     /// Whoever is at the socket's other end sees no end before the caller closes it.
     pub(super) fn splice(mut self, socket: &UnixStream) -> io::Result<()> {
-        let _ = set_socket_send_buffer_size(socket, 8 * SEGMENT_BYTES);
+        widen(socket);
         socket.set_write_timeout(Some(PULSE))?;
         thread::scope(|scope| {
             let forward = || self.outgoing.forward(socket);
@@ -119,6 +119,11 @@ impl Line {
         let _ = sending.join();
         hearing.join().unwrap_or_else(|_| Err(io::Error::other("a thread has panicked")))
     }
+}
+
+/// Lets whoever writes to a socket run ahead of its reader, as far as the kernel allows.
+pub(super) fn widen(socket: &UnixStream) {
+    let _ = set_socket_send_buffer_size(socket, 8 * SEGMENT_BYTES);
 }
 
 fn send(writer: &mut Writer, parcels: &Receiver<Parcel>) -> io::Result<()> {

@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::call::{Call, VERSION, Wish, receive};
-use super::line::Line;
+use super::line::{Line, widen};
 use super::tls::{Credentials, Session, host_named};
 use super::{PATIENCE, files, opening};
 use crate::process::{Process, Role};
@@ -128,6 +128,7 @@ fn work(daemon: &Channel, dirs: &[GatewayDir]) -> Result<()> {
                 Err(cause) => return daemon.send(&Err::<Wish, Error>(cause.into()), &[]),
             };
             let (socket, served) = UnixStream::pair()?;
+            widen(&served);
             let granted = grant(&call, &vm, dirs).map_err(|refusal| refuse(&served, refusal));
             let file = granted.iter().flatten().map(AsFd::as_fd);
             let with = Vec::from_iter([served.as_fd()].into_iter().chain(file));
