@@ -14,6 +14,8 @@ use crate::throttle::Throttle;
 
 /// The size of each staging buffer.
 pub(crate) const BUFFER_BYTES: usize = MAX_PAGE as usize;
+/// Reading, waiting for a courier and being carried can then still overlap.
+const LEAST_DEPTH: usize = 4;
 
 type Job = Box<dyn FnOnce(Lane<'_>) + Send>;
 
@@ -93,6 +95,12 @@ impl Crew {
     /// long.
     pub(crate) fn depth(&self) -> usize {
         Depot::buffers_for(self.size) + self.size / 2
+    }
+
+    /// The bytes of one VM's pages that may be on their way at once. Its `rivals` share the depth:
+    /// more full buffers would fall out of the processor's cache, and slow every reader by a third.
+    pub(crate) fn most_arriving_bytes(&self, rivals: usize) -> u64 {
+        ((self.depth() / rivals.saturating_add(1)).max(LEAST_DEPTH) * BUFFER_BYTES) as u64
     }
 
     pub(crate) fn pinned_bytes(&self) -> u64 {

@@ -2,8 +2,8 @@
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use dragon_protocol::Result;
@@ -21,6 +21,8 @@ pub struct Turns {
     state: Mutex<State>,
     joined: Condvar,
     withholds_pages: AtomicBool,
+    loaded_bytes: AtomicU64,
+    rivals: AtomicUsize,
 }
 
 #[derive(Default)]
@@ -40,13 +42,15 @@ struct Entry {
     stalled: Duration,
 }
 
-/// The time that a VM has had work on the GPU.
+/// What a VM has taken of the GPU.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tally {
-    /// By the clock.
+    /// The time that it has had work there, by the clock.
     pub busy: Duration,
     /// Summed over its contexts, as each gets time slices, and without their waits for held pages.
     pub charged: Duration,
+    /// In the pages that have set out for its frames.
+    pub loaded_bytes: u64,
 }
 
 /// One context's place among them.
@@ -58,7 +62,12 @@ pub(crate) struct Turn<'a> {
 impl Turns {
     /// What the VM has taken so far.
     pub fn tally(&self) -> Tally {
-        self.state.lock().tally()
+        Tally { loaded_bytes: self.loaded_bytes.load(Relaxed), ..self.state.lock().tally() }
+    }
+
+    /// Says how many other VMs keep the GPU's link busy.
+    pub fn set_rivals(&self, rivals: usize) {
+        self.rivals.store(rivals, Relaxed);
     }
 
     /// Returns once the VM has a context, or else after a time.
@@ -127,6 +136,15 @@ impl Turn<'_> {
         let stalls = self.turns.withholds_pages.load(Relaxed) && has_faults();
         self.sheet.stalled().set_running(stalls);
         stalls
+    }
+
+    pub(crate) fn count_load(&self, bytes: u64) {
+        self.turns.loaded_bytes.fetch_add(bytes, Relaxed);
+    }
+
+    /// The other VMs that keep the GPU's link busy.
+    pub(crate) fn rivals(&self) -> usize {
+        self.turns.rivals.load(Relaxed)
     }
 
     /// Stops charging for a context whose kernels will never run again.

@@ -177,6 +177,10 @@ impl Policy {
         !self.expelled.is_empty()
     }
 
+    pub(crate) fn set_most_arriving(&mut self, bytes: u64) {
+        self.most_arriving_bytes = bytes;
+    }
+
     pub(crate) fn set_batch(&mut self, bytes: u64) {
         self.batch = Some(bytes);
     }

@@ -43,7 +43,7 @@ pub(crate) use self::saved::Transit;
 use self::slivers::{Merge, Span};
 use self::tracing::Waits;
 use crate::budget::Account;
-use crate::crew::{BUFFER_BYTES, Lane};
+use crate::crew::Lane;
 use crate::eviction::Sections;
 use crate::exporter::Exporter;
 use crate::geometry::Geometry;
@@ -263,10 +263,7 @@ impl<'a> Space<'a> {
             sliver_faults: 0,
             waits: Waits::new(program),
             read_ahead: ReadAhead::default(),
-            policy: Policy::new(
-                pager.gpu.reaction_time(),
-                (pager.crew.depth() * BUFFER_BYTES) as u64,
-            ),
+            policy: Policy::new(pager.gpu.reaction_time(), pager.crew.most_arriving_bytes(0)),
             parking: Parking::default(),
             frames: Region::new(&exporter, FRAMES.start, piece(pager.budget()), true)
                 .with_pieces_up_to(piece(pager.budget.ceiling()))

@@ -88,7 +88,9 @@ impl Space<'_> {
     }
 
     fn guess_after(&mut self, fault: &Fault) {
-        let room = (self.policy.passing_bytes() / 2).min(MOST_READ_AHEAD);
+        // Among rivals, a window must also keep the link busy through their time slices.
+        let tenths = if self.turn.rivals() == 0 { 5 } else { 7 };
+        let room = (self.policy.passing_bytes() * tenths / 10).min(MOST_READ_AHEAD);
         let mut read_ahead = std::mem::take(&mut self.read_ahead);
         let scan = read_ahead.follow(fault, room);
         // One dense span says little of the next, but a scan that has crossed several does.
@@ -109,6 +111,7 @@ impl Space<'_> {
         // A leaf that is retired must have been entered first.
         self.commit_leaves();
         self.advance_merges();
+        self.policy.set_most_arriving(self.pager.crew.most_arriving_bytes(self.turn.rivals()));
         let (now, mut loads, mut restores) = (Instant::now(), Vec::new(), Vec::new());
         while let Some(action) = self.policy.next(now) {
             match action {
@@ -173,6 +176,7 @@ impl Space<'_> {
             };
             let (pages, job): (Vec<_>, Vec<_>) =
                 std::iter::from_fn(|| loads.next_if(&mut fits)).take(share).unzip();
+            self.turn.count_load(BUFFER_BYTES as u64 - room);
             let report = self.reporter();
             self.pager.crew.run(move |lane| {
                 transfer::load(job, &lane, move |reads| report(Outcome::Loaded(pages, reads)));
