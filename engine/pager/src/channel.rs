@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use dragon_protocol::{Code, Error, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::retry_on_intr;
+use rustix::io::{Errno, retry_on_intr};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
@@ -44,7 +44,7 @@ impl Channel {
         let data = [IoSlice::new(&bytes)];
         retry_on_intr(|| net::sendmsg(&self.0, &data, &mut control, SendFlags::NOSIGNAL))
             .map(drop)
-            .map_err(broken)
+            .map_err(failed)
     }
 
     /// Waits for a message.
@@ -55,7 +55,7 @@ impl Channel {
         let mut data = [IoSliceMut::new(&mut bytes)];
         let flags = RecvFlags::CMSG_CLOEXEC;
         let received = retry_on_intr(|| net::recvmsg(&self.0, &mut data, &mut control, flags));
-        let len = received.map_err(broken)?.bytes;
+        let len = received.map_err(failed)?.bytes;
         if len == 0 {
             return Err(broken("it has ended"));
         }
@@ -110,6 +110,14 @@ impl Channel {
     }
 }
 
+/// One that is only slow must not pass for one that has ended.
+fn failed(errno: Errno) -> Error {
+    match errno {
+        Errno::AGAIN => Code::System.because("a process of the host does not answer in time"),
+        other => broken(other),
+    }
+}
+
 fn broken(why: impl std::fmt::Display) -> Error {
     Code::Disconnected.because(format!("a process of the host does not answer: {why}"))
 }
@@ -129,5 +137,21 @@ impl From<Channel> for OwnedFd {
 impl AsFd for Channel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_side_that_has_ended_counts_as_disconnected() {
+        let (ours, theirs) = Channel::pair().unwrap();
+        ours.set_patience(Duration::from_millis(1)).unwrap();
+        assert_eq!(ours.receive::<()>().unwrap_err().code, Code::System);
+        let full = std::iter::repeat_with(|| ours.send(&(), &[])).find_map(Result::err);
+        assert_eq!(full.unwrap().code, Code::System);
+        drop(theirs);
+        assert_eq!(ours.receive::<()>().unwrap_err().code, Code::Disconnected);
     }
 }
