@@ -8,8 +8,8 @@ use dragon_protocol::{
     Sampling, Texel, Ticket, Tuning,
 };
 use dragon_saved::{
-    ConnectionRecord, ContextRecord, Layout, MappingKind, PagerRecord, Part, Reader, RecordReader,
-    RecordWriter, VERSION, Writer,
+    ConnectionRecord, ContextRecord, ControlRecord, Layout, MappingKind, PagerRecord, Part, Reader,
+    RecordReader, RecordWriter, VERSION, Writer,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -129,6 +129,15 @@ fn read(bytes: &[u8]) -> Result<State> {
 #[test]
 fn version_1_opens() {
     assert_eq!(read(VERSION_1), Ok(version_1()));
+}
+
+/// No stored state of a test has this record.
+#[test]
+fn passing_keeps_its_bytes() {
+    let mut bytes = Vec::new();
+    let mut records = RecordWriter::new(&mut bytes);
+    records.put_with(ControlRecord::Passing, b"!").and(records.end()).unwrap();
+    assert_eq!(bytes[..11], [2, 0, 0, 0, 1, 0, 0, 0, 1, 4, b'!']);
 }
 
 #[test]

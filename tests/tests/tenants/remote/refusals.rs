@@ -3,25 +3,29 @@
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::thread;
+use std::time::Duration;
 
 use dragon_admin::{Cause, Gateway, Vm};
 use dragon_client::Connection;
 use dragon_protocol::{Code, MapFlags, MapOptions};
 use dragon_tests::{
     Backend, Certificates, Hosts, KIB, MIB, READ_WRITE, Supervisor, assert_fails, assert_file,
-    assert_refused, eventually, named, random_file,
+    assert_refused, eventually, named, only_in_full, random_file,
 };
 use libtest_mimic::Trial;
 
 use super::{limits, remote_only};
 
 pub(super) fn trials() -> Vec<Trial> {
-    Backend::Emulator.trials(&named! { remote:
+    let quick = Backend::Emulator.trials(&named! { remote:
         storage_that_is_not_shared_is_named,
         only_the_peers_certificate_reaches_only_its_vm,
         strangers_are_bounded_and_tunnels_confined,
         wrong_settings_are_named,
-    })
+    });
+    let slow = Backend::Emulator.trials(&named! { remote: a_handshake_that_trickles_is_given_up });
+    quick.into_iter().chain(slow.into_iter().map(only_in_full)).collect()
 }
 
 /// Why a program of the VM cannot start.
@@ -130,6 +134,18 @@ fn strangers_are_bounded_and_tunnels_confined(backend: Backend) {
         assert_eq!(field(&tunnel, "NoNewPrivs:"), 1);
         assert_eq!(field(&tunnel, "CapPrm:") & !capabilities, 0);
     }
+}
+
+fn a_handshake_that_trickles_is_given_up(backend: Backend) {
+    let hosts = remote_only(backend);
+    let mut stranger = TcpStream::connect(hosts.address).unwrap();
+    // The head of a handshake's record of 16 KiB.
+    stranger.write_all(&[22, 3, 1, 64, 0]).unwrap();
+    eventually("the connection's end", || {
+        thread::sleep(Duration::from_millis(100));
+        stranger.write_all(&[0]).is_err()
+    });
+    eventually("its cause", || hosts.back.log().contains("it did not answer in"));
 }
 
 fn wrong_settings_are_named(backend: Backend) {
