@@ -98,7 +98,7 @@ impl Crew {
     }
 
     /// The bytes of one VM's pages that may be on their way at once. Its `rivals` share the depth:
-    /// more full buffers would fall out of the processor's cache, and slow every reader by a third.
+    /// with more full buffers, which likely outgrow the processor's cache, each read takes longer.
     pub(crate) fn most_arriving_bytes(&self, rivals: usize) -> u64 {
         ((self.depth() / rivals.saturating_add(1)).max(LEAST_DEPTH) * BUFFER_BYTES) as u64
     }
