@@ -88,6 +88,8 @@ struct Timed {
 struct Item {
     event: Event,
     queued_at: u64,
+    /// When it was last seen not to have ended.
+    unfinished_at: u64,
     start: Box<dyn Mark>,
     end: Box<dyn Mark>,
 }
@@ -101,7 +103,8 @@ impl Timed {
         self.settle();
         let (queued_at, start) = (now(), self.inner.record()?);
         work(&mut *self.inner)?;
-        self.items.push_back(Item { event, queued_at, start, end: self.inner.record()? });
+        let end = self.inner.record()?;
+        self.items.push_back(Item { event, queued_at, unfinished_at: queued_at, start, end });
         Ok(())
     }
 
@@ -123,16 +126,20 @@ impl Timed {
     /// Records the items that have ended.
     fn settle(&mut self) {
         while let Some(item) = self.items.pop_front() {
+            let asked_at = now();
             if item.end.is_done() == Ok(false) {
-                return self.items.push_front(item);
+                return self.items.push_front(Item { unfinished_at: asked_at, ..item });
             }
-            let start = match &self.latest {
+            let earliest = match &self.latest {
                 Some((end, at)) if *at > item.queued_at => {
                     at + gap(&**end, &*item.start).unwrap_or(0)
                 }
                 _ => item.queued_at,
             };
             let took = gap(&*item.start, &*item.end);
+            // On a GPU that others use, it may first have waited for their time slices.
+            let start =
+                took.map_or(earliest, |took| earliest.max(item.unfinished_at.saturating_sub(took)));
             let end = took.map_or(u64::MAX, |took| start + took).min(now());
             dragon_trace::record(self.program, start.min(end), end, item.event);
             self.latest = Some((item.end, end));
@@ -240,7 +247,37 @@ impl Stream for Timed {
 
 #[cfg(test)]
 mod tests {
-    use super::readable;
+    use dragon_emulator::{Emulator, Schedule};
+    use dragon_gpu::Gpu;
+    use dragon_trace::Tape;
+
+    use super::*;
+
+    #[test]
+    fn work_that_waits_for_the_gpu_is_placed_where_it_ran() {
+        let (before, tape, after) = (now(), Tape::create(1 << 20).unwrap(), now());
+        dragon_trace::join(tape.descriptor().try_clone_to_owned().unwrap()).unwrap();
+        let (gpu, start, len) = (Emulator::new(Schedule::Fast), layout::ARENA.start, 16 << 20);
+        gpu.reserve(layout::ARENA).unwrap();
+        let _memory = gpu.create(start, len).unwrap();
+        let (mut inner, announced) = (gpu.create_stream().unwrap(), mpsc::channel().1);
+        // These stand for other contexts' time slices.
+        (0..64).for_each(|byte| inner.fill(start, byte, len).unwrap());
+        let (pass, items) = (layout::PASS, VecDeque::new());
+        let mut timed = Timed { inner, program: 1, pass, announced, items, latest: None };
+        timed.fill(start, 0, 1).unwrap();
+
+        let mut waited_until = after;
+        while let asked_at = now()
+            && timed.is_idle().is_ok()
+            && !timed.items.is_empty()
+        {
+            waited_until = asked_at;
+        }
+        let ends = Vec::from_iter(tape.records().map(|record| record.end()));
+        let since_tape_began = waited_until - after..=now() - before;
+        assert!(ends.len() == 1 && since_tape_began.contains(&ends[0]), "{ends:?}");
+    }
 
     #[test]
     fn names_are_as_in_the_source_and_short() {
