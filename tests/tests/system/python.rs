@@ -78,7 +78,10 @@ fn a_kernel_pages_a_file_in_a_guest(backend: Backend) {
     run(backend, way, &[script("paged_kernel.py")]).assert_printed("paged\n");
     let page = write_report(dir.path());
     assert!(page.contains("data.npy") && page.contains("increment"), "{page}");
-    // The kit has no browser.
+    // The kit has no browser, so its page can be taken to one.
+    if let Some(kept) = std::env::var_os("DRAGON_TEST_REPORT") {
+        std::fs::write(kept, &page).unwrap();
+    }
     if backend == Backend::Emulator {
         let seen = look_at_report(dir.path(), "1");
         assert!(seen["load"].as_f64().unwrap() > 0.95 && seen["overflows"] == false, "{seen}");
