@@ -25,6 +25,7 @@ pub(super) fn a_fresh_debian_boots_the_full_guest_under_libvirt(_: Backend) {
     start_services(&mut host);
     let (define, start) = guide("dragonctl recipe").rsplit_once('\n').unwrap();
     host.script(define);
+    edit_a_domain_of_ones_own(&mut host);
 
     let mut guest = host.terminal(start);
     guest.expect("dragon@guest:");
@@ -92,6 +93,21 @@ fn start_services(host: &mut Shell) {
         libvirtd --daemon",
     );
     host.eventually("dragonctl list alpha && virsh list");
+}
+
+fn edit_a_domain_of_ones_own(host: &mut Shell) {
+    host.script(
+        r"sed '/<memoryBacking/,/<.memoryBacking/d; /<filesystem/,/<.filesystem/d' alpha.xml |
+            sed 's/>alpha</>own</' >own.xml
+        virsh define own.xml
+        dragonctl recipe alpha libvirt >additions.xml
+        sed '/<devices/,$d' additions.xml >memory.xml
+        sed '1,/<devices/d; $d' additions.xml >devices.xml
+        printf '%s\n' '/<name>/r memory.xml' '/<devices>/r devices.xml' >paste",
+    );
+    host.run(r#"printf '#!/bin/sh\nsed -i -f paste "$1"' >editor && chmod +x editor"#);
+    host.run("EDITOR=./editor virsh edit own");
+    host.prints("virsh dumpxml own | grep -cE 'virtiofs|memfd'", "2");
 }
 
 fn plug_again(host: &mut Shell, guest: &mut Shell) {
