@@ -103,7 +103,7 @@ fn edit_a_domain_of_ones_own(host: &mut Shell) {
         dragonctl recipe alpha libvirt >additions.xml
         sed '/<devices/,$d' additions.xml >memory.xml
         sed '1,/<devices/d; $d' additions.xml >devices.xml
-        printf '%s\n' '/<name>/r memory.xml' '/<devices>/r devices.xml' >paste",
+        printf '%s\n' '/<vcpu/r memory.xml' '/<devices>/r devices.xml' >paste",
     );
     host.run(r#"printf '#!/bin/sh\nsed -i -f paste "$1"' >editor && chmod +x editor"#);
     host.run("EDITOR=./editor virsh edit own");
