@@ -5,8 +5,7 @@
 //! the GPU could equal pointers to its own memory, as it lives in another process.
 #![allow(unsafe_code)]
 
-use std::ffi::{c_int, c_void};
-use std::sync::OnceLock;
+use std::ffi::{c_char, c_int, c_void};
 use std::{io, ptr};
 
 use dragon_protocol::{Code, Result};
@@ -18,14 +17,18 @@ const LARGEST: u32 = 42;
 /// No GPU memory fits a smaller gap.
 const SMALLEST: u32 = 20;
 
-/// Takes [`MAPPINGS`] from this process for good, and as much above the [`CORRAL`] as it can. It
-/// should come before the driver starts.
-pub fn corral_addresses() -> Result<()> {
-    static DONE: OnceLock<Result<()>> = OnceLock::new();
-    DONE.get_or_init(take_addresses).clone()
+unsafe extern "C" {
+    /// glibc clears it when a second thread starts.
+    static mut __libc_single_threaded: c_char;
 }
 
-fn take_addresses() -> Result<()> {
+/// Takes [`MAPPINGS`] from this process for good, and as much above the [`CORRAL`] as it can.
+///
+/// It must come before the driver, and before any other thread. A thread's first `malloc` maps
+/// 128 MiB and gives half back, which would leave a gap where none was seen.
+pub fn corral_addresses() -> Result<()> {
+    // SAFETY: glibc writes it only while there is one thread.
+    debug_assert!(unsafe { __libc_single_threaded } != 0, "another thread may free addresses");
     take(MAPPINGS.start.0, MAPPINGS.end - MAPPINGS.start, libc::MAP_FIXED_NOREPLACE).map_err(
         |error| Code::System.because(format!("cannot reserve the addresses {MAPPINGS:?}: {error}")),
     )?;

@@ -47,11 +47,13 @@ pub(crate) fn run(pager: Channel) -> anyhow::Result<()> {
     // The daemon may end before a program comes.
     let Ok((setup, mut keeper)) = pager.receive() else { return Ok(()) };
     let (part, config): (Part, EngineConfig) = setup;
-    let sandbox = Sandbox::for_worker(&config, &part.gpu);
-    let open = || {
+    let sandbox = Sandbox::for_worker(&config, &part.gpu).and_then(|sandbox| {
         if part.no_vmm {
             dragon_gpu::corral_addresses()?;
         }
+        Ok(sandbox)
+    });
+    let open = || {
         let gpu = gpu_choice::open(&part)?;
         if config.sandbox { sandbox::warm_up(&*gpu).map(|()| gpu) } else { Ok(gpu) }
     };
