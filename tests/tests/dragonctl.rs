@@ -247,6 +247,18 @@ fn a_vm_sees_at_once_what_the_host_wrote() {
 }
 
 #[test]
+fn emulated_processors_share_one_thread() {
+    let place = Place::new();
+    let mut child = place.script(&["--vm", "--accel=tcg"], "sleep 600").spawn().unwrap();
+    let qemu = || place.processes().into_iter().find(|it| it.contains("qemu-system"));
+    eventually("QEMU's start", || qemu().is_some());
+    let arguments = qemu().unwrap();
+    signal(&child, Signal::INT);
+    child.wait().unwrap();
+    assert!(arguments.contains("-accel\0tcg,thread=single\0"), "{arguments}");
+}
+
+#[test]
 fn a_signal_during_boot_ends_the_run() {
     let place = Place::new();
     let mut child = place.script(VM, "sleep 600").spawn().unwrap();

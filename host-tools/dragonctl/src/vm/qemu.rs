@@ -18,6 +18,9 @@ pub(super) const SHARE_TAG: &str = "dragon";
 /// The mount tag that the guest's `init` takes for its root.
 const HOST_ROOT_TAG: &str = "host";
 const QEMU: &str = "qemu-system-x86_64";
+/// Linux patches its own code as it boots. With a thread for each processor, QEMU now and then goes
+/// on running a half-patched instruction, and the guest hangs or panics.
+const EMULATOR: &str = "tcg,thread=single";
 /// A panic ends QEMU at once. The rest skips what is slow or fails on an emulated processor.
 const KERNEL_ARGUMENTS: &str =
     "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests no_timer_check tsc=reliable";
@@ -37,7 +40,7 @@ pub(super) fn command(
         Accel::Kvm => check_kvm().map(|()| ("kvm", "host")).context("cannot use KVM")?,
         Accel::Auto if check_kvm().is_ok() => ("kvm", "host"),
         // A fifth level of page tables only slows the emulator.
-        Accel::Auto | Accel::Tcg => ("tcg", "max,la57=off"),
+        Accel::Auto | Accel::Tcg => (EMULATOR, "max,la57=off"),
     };
     let mut qemu = Command::new(program(install));
     // Sockets go by their bare names, which need no escapes.
@@ -53,7 +56,7 @@ pub(super) fn command(
     qemu.arg("-kernel").arg(install.part("share/vhost-dragon/guest/vmlinux")?);
     qemu.arg("-initrd").arg(install.part("share/vhost-dragon/guest/initramfs.cpio")?);
     // An emulated guest counts the host's ticks, and misjudges their rate if the host is busy.
-    let rate = (accel == "tcg").then(|| format!(" tsc_early_khz={}", ticks_per_millisecond()));
+    let rate = (accel == EMULATOR).then(|| format!(" tsc_early_khz={}", ticks_per_millisecond()));
     qemu.args(["-append", &format!("{KERNEL_ARGUMENTS}{}", rate.unwrap_or_default())]);
 
     let share = machine.socket_path.as_deref().map(|it| link_to(it, temp)).transpose()?;
