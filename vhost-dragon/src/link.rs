@@ -95,8 +95,13 @@ pub(crate) struct Link(pub(crate) PathBuf);
 
 impl Link {
     pub(crate) fn ask<T: DeserializeOwned>(&self, order: &Order) -> Result<T> {
+        self.exchange(order)?
+    }
+
+    /// The outer error says that the daemon did not answer.
+    pub(crate) fn exchange<T: DeserializeOwned>(&self, order: &Order) -> Result<Result<T>> {
         let patience = (!order.is_slow()).then_some(PATIENCE);
-        receive::<Result<T>>(&self.send(order, patience)?)?
+        receive(&self.send(order, patience)?)
     }
 
     /// A line to one of the VM's pagers. It ends when that pager does, and its memory is free.

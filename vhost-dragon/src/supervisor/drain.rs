@@ -5,9 +5,10 @@ use std::time::Duration;
 use dragon_admin::{AnyGpu, Cause, Drained, Name, Refusal, RemoteGpu};
 use dragon_protocol::Code;
 use dragon_protocol::status::{ProgramStatus, VmStatus};
+use serde::de::IgnoredAny;
 
 use super::registry::{Registry, in_parallel};
-use super::suspension::{DEFAULT_TIMEOUT, refusal, suspend};
+use super::suspension::{DEFAULT_TIMEOUT, refusal};
 use super::tenant::Tenant;
 use crate::link::Order;
 
@@ -44,11 +45,12 @@ impl Registry {
         };
         let others = Vec::from_iter(self.gpus.keys().filter(suits));
 
+        let patience = timeout.unwrap_or(DEFAULT_TIMEOUT);
         let (mut done, mut refusals) = (Vec::new(), Vec::<Refusal>::new());
         for tenant in self.all() {
             let Some(index) = tenant.vm().gpus.iter().position(|own| own == gpu) else { continue };
-            let drained = self.drain_vm(&tenant, index, &others, timeout).transpose();
-            match drained.unwrap_or_else(|| send_abroad(&tenant, index, to, timeout)) {
+            let drained = self.drain_vm(&tenant, index, &others, patience).transpose();
+            match drained.unwrap_or_else(|| send_abroad(&tenant, index, to, patience)) {
                 Ok(drained) => done.push(drained),
                 Err(refusal) => {
                     refusals.push(refusal.cause.because(format!("{}: {refusal}", tenant.name)))
@@ -67,7 +69,7 @@ impl Registry {
         tenant: &Tenant,
         index: usize,
         others: &[&Name],
-        timeout: Option<Duration>,
+        patience: Duration,
     ) -> Result<Option<Drained>, Refusal> {
         let own = tenant.vm().gpus;
         let (had, lacked): (Vec<&Name>, Vec<_>) =
@@ -77,7 +79,7 @@ impl Registry {
         let Some(to) = replacement.or(had.first().copied()) else { return Ok(None) };
 
         let mut programs = Vec::new();
-        let suspend = |program| suspend(tenant, program, timeout, false).map(drop);
+        let suspend = |program| Order::Suspend { program, patience, force: false };
         let mut vacate = || for_all_on(tenant, index, usize::MAX, suspend, &mut programs);
         let moved = match replacement {
             Some(to) => self.replace(tenant, index, to, vacate),
@@ -142,7 +144,7 @@ fn send_abroad(
     tenant: &Tenant,
     index: usize,
     to: Option<&AnyGpu>,
-    timeout: Option<Duration>,
+    patience: Duration,
 ) -> Result<Drained, Refusal> {
     let report = tenant.report();
     let remotes = report.config.remote_gpus.iter().zip(report.config.gpus.len()..);
@@ -158,30 +160,30 @@ fn send_abroad(
         }
     })?;
 
-    let (mut programs, patience) = (Vec::new(), timeout.unwrap_or(DEFAULT_TIMEOUT));
-    let send = |program| tenant.link.ask(&Order::SendAbroad { program, gpu, patience });
+    let mut programs = Vec::new();
+    let send = |program| Order::SendAbroad { program, gpu, patience };
     for_all_on(tenant, index, MOVES_AT_ONCE, send, &mut programs)?;
     Ok(Drained { vm: tenant.name.clone(), to, programs, replaced: false })
 }
 
-/// Adds the programs for which `act` succeeds to `done`, also if it fails for others.
+/// Adds the programs for which `order` succeeds to `done`, also if it fails for others.
 fn for_all_on(
     tenant: &Tenant,
     index: usize,
     at_once: usize,
-    act: impl Fn(u64) -> dragon_protocol::Result<()> + Sync,
+    order: impl Fn(u64) -> Order + Sync,
     done: &mut Vec<u64>,
 ) -> Result<(), Refusal> {
     let VmStatus { gpus } = tenant.link.ask(&Order::Status).map_err(refusal)?;
     let running = gpus.get(index).map_or(&[][..], |gpu| &gpu.programs);
-    let act_on = |some| in_parallel(some, |it: &ProgramStatus| act(it.number).map(|()| it.number));
+    let ask = |it: &ProgramStatus| (it.number, tenant.link.exchange(&order(it.number)));
     let mut outcome = Ok(());
-    for acted in running.chunks(at_once).flat_map(act_on) {
-        match acted {
-            Ok(program) => done.push(program),
+    for (program, answer) in running.chunks(at_once).flat_map(|some| in_parallel(some, ask)) {
+        match answer {
+            Ok(Ok(IgnoredAny)) => done.push(program),
             // It has ended by itself.
-            Err(error) if matches!(error.code, Code::NotFound | Code::Disconnected) => {}
-            Err(error) => outcome = outcome.and(Err(refusal(error))),
+            Ok(Err(error)) if matches!(error.code, Code::NotFound | Code::Disconnected) => {}
+            Ok(Err(error)) | Err(error) => outcome = outcome.and(Err(refusal(error))),
         }
     }
     outcome

@@ -6,7 +6,6 @@ use dragon_admin::{Cause, Name, Refusal, Resumed, SuspendedProgram};
 use dragon_protocol::{Code, Error};
 
 use super::registry::Registry;
-use super::tenant::Tenant;
 use crate::engine::Move;
 use crate::link::Order;
 
@@ -20,7 +19,8 @@ impl Registry {
         timeout: Option<Duration>,
         force: bool,
     ) -> Result<SuspendedProgram, Refusal> {
-        suspend(&*self.tenant(vm)?, program, timeout, force).map_err(refusal)
+        let order = Order::Suspend { program, patience: timeout.unwrap_or(DEFAULT_TIMEOUT), force };
+        self.tenant(vm)?.link.ask(&order).map_err(refusal)
     }
 
     pub(super) fn resume(
@@ -46,19 +46,6 @@ impl Registry {
             .ok_or_else(|| Cause::Failed.because("the VM's GPUs have changed"))?;
         Ok(Resumed { vm: to.name.clone(), program, gpu })
     }
-}
-
-pub(super) fn suspend(
-    tenant: &Tenant,
-    program: u64,
-    timeout: Option<Duration>,
-    force: bool,
-) -> dragon_protocol::Result<SuspendedProgram> {
-    tenant.link.ask(&Order::Suspend {
-        program,
-        patience: timeout.unwrap_or(DEFAULT_TIMEOUT),
-        force,
-    })
 }
 
 pub(super) fn refusal(error: Error) -> Refusal {

@@ -1,5 +1,8 @@
 //! Programs move between GPUs. The `gpu::` test drains an emulated GPU to the real one.
 
+use std::thread;
+use std::time::Duration;
+
 use dragon_admin::{Cause, Command, Drained, Refusal, Resumed, Vm};
 use dragon_protocol::{Code, StreamId};
 use dragon_tests::{
@@ -7,7 +10,7 @@ use dragon_tests::{
     assert_refused, everywhere, named, random_file,
 };
 use libtest_mimic::Trial;
-use rustix::process::Signal;
+use rustix::process::{Signal, kill_process};
 
 use super::{PATIENCE, exactly, name, resume, suspend};
 
@@ -16,6 +19,7 @@ pub(super) fn trials() -> Vec<Trial> {
     trials.extend(Backend::Emulator.trials(&named! { suspension:
         programs_move_between_the_gpus_of_their_vm,
         a_vm_that_cannot_move_runs_on_and_keeps_no_other,
+        a_daemon_that_dies_fails_the_drain,
     }));
     trials
 }
@@ -111,4 +115,19 @@ fn a_vm_that_cannot_move_runs_on_and_keeps_no_other(backend: Backend) {
     });
     assert_refused(drain(&supervisor, "b"), Cause::NoRoom, "room for its guarantee");
     assert_eq!(supervisor.report_of("one").config.gpus, [name("b")]);
+}
+
+fn a_daemon_that_dies_fails_the_drain(backend: Backend) {
+    let supervisor = two_gpus(backend, &[("one", &["b", "a"])]);
+    let (program, daemon) = (supervisor.program("one"), supervisor.daemon("one"));
+    program.increment(program.allocate(KIB).unwrap(), KIB, 1, Ending::Spin);
+    program.stats().unwrap();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            // By then, the drain waits for the kernel.
+            thread::sleep(Duration::from_millis(500));
+            kill_process(daemon, Signal::KILL).unwrap();
+        });
+        assert_refused(drain(&supervisor, "b"), Cause::Failed, "does not answer");
+    });
 }
