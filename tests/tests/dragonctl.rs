@@ -204,7 +204,8 @@ fn a_missing_program_is_named(flags: &[&str]) {
 fn no_process_outlives_a_killed_dragonctl(flags: &[&str]) {
     let place = Place::new();
     let mut child = place.start(flags, "echo ready; exec sleep 600");
-    assert!(place.processes().len() >= 3);
+    // A process shows no environment in the middle of an `exec`.
+    eventually("the start of all", || place.processes().len() >= 3);
     child.kill().unwrap();
     child.wait().unwrap();
     eventually("the end of all", || place.processes().is_empty());
