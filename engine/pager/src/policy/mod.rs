@@ -79,6 +79,8 @@ struct Tenancy {
     frame: Frame,
     /// A thread has asked for it since it last began to move.
     wanted: bool,
+    /// It was guessed while it moved hidden, and is to be shown. No thread need be waiting.
+    expected: bool,
     /// It is being loaded, hidden, evicted, written or restored.
     moving: bool,
     hidden: bool,
@@ -94,9 +96,21 @@ struct Tenancy {
 
 impl Tenancy {
     fn moving(frame: Frame) -> Self {
-        let (wanted, hidden, kept, pinned, unwritable, dismissed) = Default::default();
+        let (wanted, expected, hidden, kept, pinned, unwritable, dismissed) = Default::default();
         let (moving, arrival, place) = (true, None, None);
-        Self { frame, wanted, moving, hidden, kept, pinned, unwritable, dismissed, arrival, place }
+        Self {
+            frame,
+            wanted,
+            expected,
+            moving,
+            hidden,
+            kept,
+            pinned,
+            unwritable,
+            dismissed,
+            arrival,
+            place,
+        }
     }
 }
 
@@ -305,7 +319,7 @@ impl Policy {
     pub(crate) fn dismiss(&mut self, page: Page) {
         self.demanded.remove(&page);
         if let Some(tenancy) = self.tenants.get_mut(&page) {
-            (tenancy.wanted, tenancy.dismissed) = (false, true);
+            (tenancy.wanted, tenancy.expected, tenancy.dismissed) = (false, false, true);
             if self.step_out_of_line(page) {
                 self.expelled.push_back(page);
             }
@@ -406,7 +420,8 @@ impl Policy {
             self.demands.pop_front();
         }
         while let Some(&Guess { page, made, .. }) = self.guesses.front() {
-            match self.tenants.get(&page) {
+            match self.tenants.get_mut(&page) {
+                Some(tenancy) if tenancy.hidden && tenancy.moving => tenancy.expected = true,
                 Some(tenancy) if tenancy.hidden => self.want(page),
                 Some(_) => {}
                 // A demand overtook the guess, and the page has come and gone.
@@ -465,7 +480,8 @@ impl Policy {
         tenancy.moving = false;
         let Tenancy { frame, wanted, hidden, pinned, unwritable, dismissed, .. } = *tenancy;
         tenancy.wanted = false;
-        if hidden && wanted {
+        let expected = std::mem::take(&mut tenancy.expected);
+        if hidden && (wanted || expected) {
             self.restore(page);
         } else if unwritable {
             self.unwritable.push(page);

@@ -269,6 +269,33 @@ fn a_guess_that_a_demand_overtook_loads_nothing() {
 
 const FRAMES: u64 = 480;
 
+#[test]
+fn a_failed_load_matters_only_if_a_thread_waits() {
+    for is_demanded in [false, true] {
+        let (mut policy, page) = (World::new(1, 8 * LARGEST).policy, page(0, LARGEST, false));
+        policy.guess(page, true);
+        assert!(matches!(policy.next(Instant::now()), Some(Action::Load { hidden: true, .. })));
+        if is_demanded {
+            policy.demand(page);
+        }
+        // Another scan reaches it on its way in.
+        policy.guess(page, false);
+        assert!(policy.next(Instant::now()).is_none());
+        assert_eq!(policy.load_failed(page), is_demanded);
+    }
+}
+
+#[test]
+fn a_hidden_page_that_is_guessed_on_its_way_in_is_shown() {
+    let (mut policy, page) = (World::new(1, 8 * LARGEST).policy, page(0, LARGEST, false));
+    for _ in 0..2 {
+        policy.guess(page, true);
+        policy.next(Instant::now());
+    }
+    policy.arrived(page, Instant::now());
+    assert!(matches!(policy.next(Instant::now()), Some(Action::Restore(..))));
+}
+
 fn world_with_file(pages: u64) -> World {
     let mut world = World::new(1, FRAMES * LARGEST);
     world.policy.set_workload(Workload { bytes: pages * LARGEST, largest_page: LARGEST });
