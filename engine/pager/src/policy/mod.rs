@@ -166,9 +166,9 @@ pub(crate) struct Policy {
 }
 
 impl Policy {
-    /// Starts with no frames.
-    pub(crate) fn new(least_stay: Duration, most_arriving_bytes: u64) -> Self {
-        Self { least_stay, most_arriving_bytes, ..Self::default() }
+    /// It loads nothing until it has [frames](Self::resize) and [a limit](Self::set_most_arriving).
+    pub(crate) fn new(least_stay: Duration) -> Self {
+        Self { least_stay, ..Self::default() }
     }
 
     pub(crate) fn capacity(&self) -> u64 {

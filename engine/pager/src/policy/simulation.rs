@@ -29,7 +29,8 @@ struct World {
 
 impl World {
     fn new(seed: u64, capacity: u64) -> Self {
-        let mut policy = Policy::new(TICK * STAY_TICKS, 4 * LARGEST);
+        let mut policy = Policy::new(TICK * STAY_TICKS);
+        policy.set_most_arriving(4 * LARGEST);
         policy.resize(capacity);
         Self {
             random: Rng::with_seed(seed),

@@ -263,7 +263,7 @@ impl<'a> Space<'a> {
             sliver_faults: 0,
             waits: Waits::new(program),
             read_ahead: ReadAhead::default(),
-            policy: Policy::new(pager.gpu.reaction_time(), pager.crew.most_arriving_bytes(0)),
+            policy: Policy::new(pager.gpu.reaction_time()),
             parking: Parking::default(),
             frames: Region::new(&exporter, FRAMES.start, piece(pager.budget()), true)
                 .with_pieces_up_to(piece(pager.budget.ceiling()))
