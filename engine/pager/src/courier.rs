@@ -17,8 +17,9 @@ use crate::shelf::{Loan, Shelf};
 
 /// One's copies keep the link busy while the other is between trips.
 const COURIERS: usize = 2;
-/// A trip sets out with about this many bytes at most, so that its first page is not kept waiting.
-const TRIP_BYTES: usize = 8 * BUFFER_BYTES;
+/// A trip sets out with about this many bytes at most. Longer ones are no faster, and hold more
+/// buffers.
+const TRIP_BYTES: usize = 4 * BUFFER_BYTES;
 const TRIP_PARCELS: usize = 256;
 
 /// Copies to make, and words to write after them.

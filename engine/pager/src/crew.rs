@@ -91,10 +91,10 @@ impl Crew {
         self.size
     }
 
-    /// How many full buffers keep every thread and the link busy, without making a newcomer wait
-    /// long.
+    /// How many buffers' worth of jobs keep every thread and the link busy, without making a
+    /// newcomer wait long. Those beyond the buffers last until the space's thread queues more.
     pub(crate) fn depth(&self) -> usize {
-        Depot::buffers_for(self.size) + self.size / 2
+        Depot::buffers_for(self.size) + 3 * self.size / 2
     }
 
     /// The bytes of one VM's pages that may be on their way at once. Its `rivals` share the depth:
