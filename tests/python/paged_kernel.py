@@ -1,4 +1,4 @@
-"""A kernel pages a file of four budgets. It is a script, so that a guest need not load pytest."""
+"""A kernel pages a file of eight budgets. It is a script, so a guest need not load pytest."""
 
 import dragon_gpu  # isort: skip
 import numpy as np
@@ -6,7 +6,7 @@ from kernels import BUDGET, increment, random_bytes
 
 STEP = 1021
 
-expected = random_bytes(4 * BUDGET)
+expected = random_bytes(8 * BUDGET)
 with dragon_gpu.open_memmap("data.npy", "w+", np.uint8, expected.shape) as array:
     array[:] = expected
     increment(array, STEP)

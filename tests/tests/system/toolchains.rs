@@ -14,7 +14,8 @@ const MODULE: &str = include_str!("../../../guest-driver/fortran/dragon.f90");
 pub(crate) const REPOSITORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
 pub(crate) fn an_openacc_loop_pages_files_in_a_guest(backend: Backend) {
-    let (budget, file) = backend.pick((MIB, 4 * MIB), (32 * MIB, 48 * MIB));
+    let budget = backend.pick(MIB, 32 * MIB);
+    let file = 8 * budget;
     let served = Libraries::Served { gpu: backend.flag(), budget, in_vm: true };
     let outcome = served.run(&libexec("saxpy"), &[".", &(file / MIB).to_string()]);
     outcome.assert_printed(&format!("saxpy: all {} elements are right\n", file / 4));
