@@ -17,8 +17,6 @@ Request = dict[str, str]
 
 # What one block of the checksum kernel sums.
 BLOCK_BYTES = 65536
-# Seconds. Freeing gigabytes keeps the GPU busy after the call, which is not the next side's time.
-AFTER_FREEING = 0.1
 
 
 class Gpu:
@@ -122,7 +120,6 @@ def answer(gpu: Gpu, loader: Loader, request: Request) -> dict[str, object]:
     del mapping
     result = gpu.checksum(address, size)
     gpu.call("cuMemFree_v2", address)
-    time.sleep(AFTER_FREEING)
     return {"part": "", "seconds": seconds, "amount": size, "result": result}
 
 

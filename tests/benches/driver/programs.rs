@@ -62,12 +62,15 @@ pub(crate) enum Who {
 }
 
 impl Who {
-    /// How long a newcomer's end keeps the driver busy. Our daemon then starts its next worker too.
-    fn settling(self) -> Option<Duration> {
+    /// How long the driver stays busy after its answer, which must not fall in the next side's time.
+    fn settling(self) -> Duration {
         match self {
-            Self::Newcomer => Some(Duration::from_millis(1200)),
-            Self::NativeNewcomer => Some(Duration::from_millis(400)),
-            _ => None,
+            // It ends, and our daemon starts its next worker too.
+            Self::Newcomer => Duration::from_millis(1200),
+            Self::NativeNewcomer => Duration::from_millis(400),
+            // It has just freed gigabytes.
+            Self::Python(_) => Duration::from_millis(100),
+            _ => Duration::ZERO,
         }
     }
 }
@@ -132,11 +135,13 @@ impl<'a> Programs<'a> {
                 self.running.remove(&who).inspect(Program::terminate);
             }
         })?;
-        if let Some(settling) = who.settling() {
+        if matches!(who, Who::Newcomer | Who::NativeNewcomer) {
             readings
                 .iter_mut()
                 .for_each(|reading| reading.seconds = started.elapsed().as_secs_f64());
-            thread::sleep(if self.options.emulated { Duration::ZERO } else { settling });
+        }
+        if !self.options.emulated {
+            thread::sleep(who.settling());
         }
         Ok(readings)
     }
