@@ -26,7 +26,7 @@ use dragon_protocol::GpuAddress;
 use foldhash::HashSet;
 
 use self::page_map::PageMap;
-use self::ranks::{Clock, Place, Rank, Ranks};
+use self::ranks::{Clock, Place, REMEMBERED_TURNOVERS, Rank, Ranks};
 pub(crate) use self::victims::Workload;
 
 /// Beyond this many waiting guesses, the oldest is dropped.
@@ -426,6 +426,8 @@ impl Policy {
                 Some(_) => {}
                 // A demand overtook the guess, and the page has come and gone.
                 None if self.ranks.last_load(page) > Some(made) => {}
+                // It has waited so long that the same may have happened, and been forgotten.
+                None if made < self.ranks.before(REMEMBERED_TURNOVERS * self.capacity) => {}
                 None => break,
             }
             self.guesses.pop_front();

@@ -14,8 +14,10 @@ use foldhash::HashMap;
 
 use super::Page;
 
-/// Loads are remembered for twice the capacity. Small pages are forgotten sooner, as if they had
-/// this size, so that the memory of them stays in the processor's cache.
+/// Loads are remembered for this many times the capacity.
+pub(super) const REMEMBERED_TURNOVERS: u64 = 2;
+/// Small pages are forgotten sooner, as if they had this size, so that the memory of them stays in
+/// the processor's cache.
 const LEAST_WEIGHT: u64 = 256 << 10;
 const LEAST_REMEMBERED: u64 = 4096;
 
@@ -87,8 +89,9 @@ impl Ranks {
     /// Notes a load, and gives the time of the page's previous one.
     pub(super) fn note_load(&mut self, page: Page, capacity: u64) -> Option<Clock> {
         let [lately, earlier] = &mut self.loads;
-        let most = (2 * capacity / LEAST_WEIGHT).max(LEAST_REMEMBERED);
-        if self.clock - self.lately_began > 2 * capacity || lately.len() as u64 >= most {
+        let remembered = REMEMBERED_TURNOVERS * capacity;
+        let most = (remembered / LEAST_WEIGHT).max(LEAST_REMEMBERED);
+        if self.clock - self.lately_began > remembered || lately.len() as u64 >= most {
             mem::swap(lately, earlier);
             lately.clear();
             self.lately_began = self.clock;

@@ -268,6 +268,21 @@ fn a_guess_that_a_demand_overtook_loads_nothing() {
     assert_eq!(world.loads.values().sum::<u32>(), 14);
 }
 
+#[test]
+fn a_kernel_that_asks_for_every_page_at_once_leaves_no_backlog_of_guesses() {
+    const PAGES: u64 = 512;
+    let mut world = World::new(1, 32 * LARGEST);
+    world.policy.set_workload(Workload { bytes: PAGES * LARGEST, largest_page: LARGEST });
+    let mut waiting = Vec::from_iter(0..PAGES);
+    world.random.shuffle(&mut waiting);
+    world.tick_until("the kernel's end", |world| {
+        waiting.retain(|&number| !world.touch(number));
+        waiting.is_empty()
+    });
+    world.tick_until("rest", |world| world.policy.is_at_rest());
+    assert_eq!(world.loads.values().sum::<u32>(), PAGES as u32);
+}
+
 const FRAMES: u64 = 480;
 
 #[test]
