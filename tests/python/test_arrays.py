@@ -219,6 +219,36 @@ def test_ctrl_c_ends_a_wait_for_a_kernel_that_never_ends(path, run_python):
     assert b"array.flush()" in ended.stderr or b"in flush" in ended.stderr
 
 
+def test_a_forked_child_reads_by_index_or_is_told_why_not(path, run_python):
+    script = """if True:
+        import os, sys
+        import dragon_gpu, numpy as np, pytest
+
+        os.chdir(sys.argv[1])
+        for name in "read", "written", "copied", "replaced":
+            np.arange(4000, dtype=np.int32).tofile(name)
+        read = dragon_gpu.memmap("read", np.int32, "r", offset=8, shape=(3, 1000))[::-1, 1:]
+        expected = np.array(read)
+        written = dragon_gpu.memmap("written", mode="r+")
+        copied = dragon_gpu.memmap("copied", mode="c")
+        replaced = dragon_gpu.memmap("replaced", mode="r")
+        os.rename("copied", "replaced")
+        os.chdir("/")
+        if os.fork() == 0:
+            assert type(read[1]) is np.ndarray and read[2, 0] == 3
+            assert np.array_equal(read[:], expected) and np.array_equal(list(read.T), expected.T)
+            pytest.raises(ValueError, read.__setitem__, 0, 1).match("read-only")
+            pytest.raises(OSError, replaced.__getitem__, 0).match("another file has its name")
+            for array in written, copied:
+                pytest.raises(RuntimeError, array.__getitem__, 0).match("spawn")
+                pytest.raises(RuntimeError, array.__setitem__, 0, 1).match("spawn")
+            sys.exit()
+        print(os.wait()[1])
+    """
+    ended = run_python(script, path.parent)
+    assert (ended.returncode, ended.stdout) == (0, b"0\n"), ended.stderr
+
+
 def test_neither_a_forked_child_nor_ctrl_c_loses_what_the_cpu_wrote(path, run_python):
     script = """if True:
         import os, sys

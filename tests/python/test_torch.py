@@ -11,6 +11,7 @@ import pytest
 import safetensors.torch
 import torch
 from dragon_gpu.torch import batches, gather, window
+from torch.utils.data import DataLoader
 
 BUDGET = int(os.environ["DRAGON_TEST_BUDGET"])
 ROWS_IN_BUDGET = BUDGET // 512
@@ -80,6 +81,12 @@ def test_a_gather_takes_any_index_and_reads_only_its_rows(path, expected):
     after = dragon_gpu.stats()
     assert (after.faults, after.bytes_read) == (before.faults, before.bytes_read + 90_000 * 512)
     assert gather(table, index[0, :0]).shape == (0, 128)
+
+
+def test_the_forked_workers_of_a_data_loader_read_rows(path, expected):
+    rows = dragon_gpu.load(path)[::1000]
+    loader = DataLoader(rows, 64, num_workers=2, multiprocessing_context="fork", timeout=60)
+    assert np.array_equal(torch.cat(list(loader)).numpy(), expected[::1000])
 
 
 def test_safetensors_are_the_reference_loaders(path):

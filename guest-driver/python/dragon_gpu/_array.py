@@ -68,8 +68,16 @@ class Array(np.ndarray[Any, np.dtype[Any]]):
         return result[()] if return_scalar else np.asarray(result)
 
     def __getitem__(self, key: Any) -> Any:
+        if self._is_inherited:
+            return self._in_file()[key]
         item = super().__getitem__(key)
         return np.asarray(item) if isinstance(item, Array) and item._source is None else item
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if self._is_inherited:
+            self._in_file()[key] = value
+        else:
+            super().__setitem__(key, value)
 
     @property
     def filename(self) -> str | None:
@@ -200,6 +208,16 @@ class Array(np.ndarray[Any, np.dtype[Any]]):
         if self._source is None:
             raise ValueError("the array is a copy in ordinary memory, and no view of a mapping")
         return self._source.mapping
+
+    @property
+    def _is_inherited(self) -> bool:
+        return self._source is not None and self._source.mapping.is_inherited
+
+    def _in_file(self) -> NDArray[Any]:
+        """The same elements as a plain array that is only read, for a forked child."""
+        mapping = self._mapping
+        start = self.offset - mapping.offset
+        return np.ndarray(self.shape, self.dtype, mapping.file_bytes, start, self.strides)
 
     def _steer(self, name: str, *arguments: object) -> None:
         mapping, span = self._mapping, self._span

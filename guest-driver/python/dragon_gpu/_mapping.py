@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import atexit
+import mmap
 import os
 import stat
 import sys
@@ -11,6 +12,8 @@ import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from ctypes import c_void_p
+from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal
 
 from . import _library
@@ -27,7 +30,6 @@ _LARGEST_PAGE = 2 << 20
 _LARGEST_FILE = 2**63 - 1
 
 _mappings: weakref.WeakValueDictionary[int, Mapping] = weakref.WeakValueDictionary()
-os.register_at_fork(after_in_child=_mappings.clear)
 
 
 def parse_mode(mode: str) -> Mode:
@@ -56,6 +58,9 @@ class Mapping:
         self.device = _library.current_device()
         self.address = 0
         self.file = os.stat(path)
+        # This process is a fork of the one that mapped it, and has nothing at its address.
+        self.is_inherited = False
+        self._path = Path(path).absolute()
         self._pinned: list[range] = []
         if size > 0:
             address, name = c_void_p(), os.fsencode(path)
@@ -74,6 +79,20 @@ class Mapping:
     @property
     def writes(self) -> bool:
         return "+" in self.mode
+
+    @cached_property
+    def file_bytes(self) -> memoryview:
+        """Its bytes by an ordinary `mmap`, for a forked child."""
+        if self.mode != "r":
+            raise RuntimeError(
+                f"a forked child cannot use {self._path}, which is mapped as {self.mode!r}: map it "
+                "as 'r', copy the array first, or give multiprocessing the `spawn` method"
+            )
+        with open(self._path, "rb") as file:
+            if not os.path.samestat(os.fstat(file.fileno()), self.file):
+                raise OSError(f"a forked child cannot read {self._path}: another file has its name")
+            whole = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ)
+        return memoryview(whole)[self.offset : self.offset + self.size]
 
     def call(self, name: str, *arguments: object, keep: object = None) -> None:
         """Makes a call that may wait. The mapping and `keep` last until it ends, despite Ctrl-C."""
@@ -158,6 +177,15 @@ def _writer_of(file: os.stat_result, start: int, end: int) -> Mapping | None:
 
 def _alive() -> list[Mapping]:
     return [mapping for weak in _mappings.valuerefs() if (mapping := weak())]
+
+
+def _disown_all() -> None:
+    for mapping in _alive():
+        mapping.is_inherited = True
+    _mappings.clear()
+
+
+os.register_at_fork(after_in_child=_disown_all)
 
 
 def _unmap(address: int, owner: int) -> None:
